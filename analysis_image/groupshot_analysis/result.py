@@ -12,7 +12,7 @@ from groupshot_core.formats.findings import CostlyLine, Finding, StepPart
 from groupshot_core.store import Store
 from groupshot_core.text import name_ranks
 
-RULES_VERSION = "5"  # raise it when the same traces would give another result
+RULES_VERSION = "6"  # raise it when the same traces would give another result
 MARKER = "analysis.json"  # written last: a folder without it is not an analysis
 REPORT = "report.html"
 

@@ -121,7 +121,7 @@ class Site(msgspec.Struct, frozen=True, array_like=True):
 
 
 class CallTime(msgspec.Struct, frozen=True, array_like=True):
-    """The host's self time in all calls of one operator or annotation in a step."""
+    """The host's time in all calls of one name in a step. For an operator or annotation it is self time."""
 
     name: str
     is_operator: bool
@@ -129,6 +129,7 @@ class CallTime(msgspec.Struct, frozen=True, array_like=True):
     low_ns: int  # the lower quartile of the steps
     median_ns: int
     gpu_idle_ns: int | None  # during its long calls, in a mean step
+    between_steps_ns: int = 0  # of those calls, on a rank with a GPU
 
 
 class Pause(msgspec.Struct, frozen=True, array_like=True):
@@ -263,7 +264,8 @@ class RankSummary(msgspec.Struct, frozen=True, kw_only=True):
     steps: list[Step] = []
     num_warm_up: int = 0  # the first steps, if they are far longer than the rest; the profile leaves them out
     waiting_ns: float | None = None  # in a mean step of its lane
-    call_times: list[CallTime] = []  # the largest
+    call_times: list[CallTime] = []  # the largest, here and in the next
+    python_times: list[CallTime] = []  # of a trace with stacks: each function with all that it calls
     tallies: dict[str, bytes] = {}  # for all operators, kernels, copies and arithmetic, as arrays.TALLY
     declared_groups: list[list[int]] = []  # the rank's smaller process groups, whether or not it used them
     series: list[Series] = []  # what the `series` column of the rank's collectives refers to

@@ -132,6 +132,8 @@ def test_the_flight_recorder_gives_sizes_groups_and_sequence_numbers(tmp_path):
 def test_a_real_job_with_a_slow_rank(gloo_traces, tmp_path):
     analysis = Analyzed(gloo_traces / "slow", tmp_path).analysis
     assert analysis.waited_for.ranks == [SLOW_RANK]
+    code = analysis.findings[0].code
+    assert (code.function, code.file.rpartition("/")[2]) == ("write_metrics", "profiled_job.py")
     assert f"unescaped quote ×{4 * NUM_STEPS}" in analysis.notes[-1]
 
 

@@ -23,6 +23,8 @@ class GpuJob:
     overlaps: bool = True  # the all-reduce runs beside the second half of the backward pass
     pauses_us: dict = field(default_factory=dict)  # by rank and layer, in the backward pass
     warm_up_us: dict = field(default_factory=dict)  # by rank, in the first step
+    # By rank: the Python calls between steps, as (names from the outermost in, microseconds or "read").
+    python_calls: dict = field(default_factory=dict)
 
     def step_us(self):
         return max(rank.host - T0 for rank in self._simulate()) / self.num_steps
@@ -40,6 +42,7 @@ class GpuJob:
             began = [rank.host for rank in ranks]
             for rank in ranks:
                 rank.host += 20 + self.warm_up_us.get(rank.number, 0) * (step == 0)
+                rank.call_python()
                 rank.forward()
                 rank.backward(range(num_before))
             arrivals = [rank.launch("nccl:all_reduce", "user_annotation") for rank in ranks]
@@ -49,7 +52,8 @@ class GpuJob:
                 rank.backward(range(num_before, self.num_layers))
                 rank.gpu = max(rank.gpu, end_us)
                 rank.optimize()
-                rank.read()
+                if not self.python_calls:
+                    rank.read()
                 rank.events.append(
                     span("user_annotation", f"ProfilerStep#{step}", began_us, rank.host - began_us)
                 )
@@ -78,6 +82,19 @@ class _Rank:
         self.events.append(span("cpu_op", "aten::item", self.host, time_us))
         self.events.append(span("cuda_runtime", "cudaStreamSynchronize", self.host + 1, time_us - 2))
         self.host += time_us
+
+    def call_python(self):
+        for names, time_us in self.job.python_calls.get(self.number, []):
+            began_us = self.host
+            self.host += len(names)
+            if time_us == "read":
+                self.read()
+            else:
+                self.host += time_us
+            for depth, name in enumerate(names):
+                self.events.append(
+                    span("python_function", name, began_us + depth, self.host - began_us - depth)
+                )
 
     def forward(self):
         for _ in range(self.job.num_layers):

@@ -55,7 +55,12 @@ class _Rank:
         self.events.append(span("cpu_op", name, self.now, time_us, **args))
         self.now += time_us + 10
 
-    def step(self, load_us=0, pause_us=0, save_us=0, sleep_us=0, matmuls=0, batch=1, slower=1):
+    def step(self, load_us=0, pause_us=0, save_us=0, sleep_us=0, matmuls=0, batch=1, slower=1, stack=()):
+        """`stack` has the Python functions, from the outermost in, that the loading or the pause is in."""
+        for depth, name in enumerate(stack):
+            self.events.append(
+                span("python_function", name, self.now + depth, 300 + load_us + pause_us - 2 * depth)
+            )
         for _ in range(3 if save_us else 0):
             self._run("aten::detach", 2)
         self.now += pause_us + save_us

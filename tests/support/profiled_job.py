@@ -15,6 +15,10 @@ SLOW_RANK = 2
 NUM_STEPS = 16
 
 
+def write_metrics(delay_s: float) -> None:
+    time.sleep(delay_s)
+
+
 def main(folder: Path) -> None:
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -25,7 +29,8 @@ def main(folder: Path) -> None:
 
     def step(delay_s: float = 0) -> None:
         with torch.profiler.record_function('load "batch"'):
-            time.sleep(delay_s)
+            if delay_s:
+                write_metrics(delay_s)
             batch = torch.randn(64, 3, 16, 16)
         model(batch).sum().mul(1e-3).backward()
         optimizer.step()
@@ -39,7 +44,9 @@ def main(folder: Path) -> None:
     for scenario in ("healthy", "slow"):
         (folder / scenario).mkdir(exist_ok=True)
         detailed = scenario == "healthy"
-        with torch.profiler.profile(record_shapes=detailed, profile_memory=detailed) as profiler:
+        with torch.profiler.profile(
+            record_shapes=detailed, profile_memory=detailed, with_stack=not detailed
+        ) as profiler:
             for _ in range(NUM_STEPS):
                 step(delay_s if scenario == "slow" and rank == SLOW_RANK else 0)
         profiler.export_chrome_trace(str(folder / scenario / f"worker{rank}.json"))

@@ -141,7 +141,9 @@ def _with_detail(result: Found, rule: Rule, claim: Claim) -> Found:
         return result
     evidence = f"{finding.evidence} In the trace, {claim.evidence[0].lower()}{claim.evidence[1:]}"
     next_step = finding.next_step if finding.code else claim.next_step
-    return result._replace(finding=replace(finding, evidence=evidence, next_step=next_step))
+    return result._replace(
+        finding=replace(finding, evidence=evidence, next_step=next_step, code=finding.code or claim.code)
+    )
 
 
 def _merged(job: JobEvidence, rule: Rule, claims: list[Claim], price: Price) -> Found:
@@ -154,7 +156,9 @@ def _merged(job: JobEvidence, rule: Rule, claims: list[Claim], price: Price) -> 
         evidence += "".join(f" Its peers are the other ranks of stage {stage}." for stage in stages - {None})
     if worst.is_excess and not any(data.summary.steps for data in job.ranks):
         evidence += " The traces have no steps: a repeat of their loop stands in for one."
-    finding = Finding(rule.cause, sorted(ranks), evidence, worst.next_step, lost_pct=lost_pct)
+    finding = Finding(
+        rule.cause, sorted(ranks), evidence, worst.next_step, lost_pct=lost_pct, code=worst.code
+    )
     is_unpriced = price.lost is None and (worst.is_excess or rule.cause == "pipeline_imbalance")
     return Found(
         finding, rule, worst.ranks is None, worst.picture or rule.picture, "", worst.who, is_unpriced

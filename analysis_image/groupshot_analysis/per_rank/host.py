@@ -11,6 +11,7 @@ from groupshot_analysis.per_rank.decoding.vocabulary import Role, Vocabulary, ha
 from groupshot_analysis.per_rank.steps import StepTimes
 from groupshot_analysis.per_rank.stepwise.call_times import CallTimes
 from groupshot_analysis.per_rank.stepwise.outline import Outline
+from groupshot_analysis.per_rank.stepwise.python_times import PythonTimes
 from groupshot_analysis.per_rank.totals import Totals
 from groupshot_analysis.per_rank.transfers import transfer_calls
 from groupshot_analysis.tables import TableWriter, Text
@@ -72,12 +73,14 @@ class HostSweep:
         self.transfer_calls: list[Array] = []
         self.outline = Outline(EVENT, scratch)
         self.call_times = CallTimes(steps, vocabulary)
+        self.python_times = PythonTimes(steps, vocabulary)
 
     def add(self, events: Array, roles: Array, until_ns: int) -> None:
         on_host = ~has(roles, Role.DEVICE)
         masks = [on_host & has(roles, role) for role in (Role.COMPUTE, Role.COMMUNICATION, Role.DATA_LOADING)]
         self.coverage.add(events["start"], events["end"], masks, until_ns)
         self.collectives.append(select(events, masks[1]))
+        self.python_times.add(events, roles)
 
         calls = join(
             [self._open, select(events, has(roles, Role.OPERATOR | Role.ANNOTATION | Role.LAUNCH))], EVENT

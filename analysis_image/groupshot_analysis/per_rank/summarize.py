@@ -46,6 +46,7 @@ def summarize(
     for batch in judged:
         profiles.append(batch_profile(batch, on_host, vocabulary))
         host.call_times.note_gpu(batch)
+        host.python_times.note_gpu(batch)
         if len(table):
             lane.add(batch)
     np.save(scratch / COLLECTIVES, table)
@@ -93,6 +94,7 @@ def summarize(
         num_warm_up=steps.num_warm_up,
         waiting_ns=mean_waiting_ns(pieces),
         call_times=host.call_times.largest(judged.training_tracks),
+        python_times=host.python_times.largest(judged.training_tracks),
         tallies={
             "operators": tally_of_labels(host.by_label, is_operator, vocabulary),
             "kernels": tally_of_labels(device.by_label, has(roles, Role.DEVICE), vocabulary),

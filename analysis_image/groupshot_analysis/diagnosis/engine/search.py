@@ -14,10 +14,10 @@ from groupshot_core.formats.frames import Frame
 
 # A function that the other side does not run; one line; or what is left of a function, over many lines.
 Extent = Literal["function", "line", "scattered"]
-_EXCLUSIVE = 0.05  # of one side's time, at most, on the other
+EXCLUSIVE = 0.05  # of one side's time, at most, on the other
 _DOMINANT = 0.6
 # Frameworks and decorators call these on every rank, so what they call says more.
-_RELAYS = re.compile(r"<.*|__\w+__|_?(on|maybe|before|after)_.*|forward|run|main|inner|wrap\w*|call(back)?")
+RELAYS = re.compile(r"<.*|__\w+__|_?(on|maybe|before|after)_.*|forward|run|main|inner|wrap\w*|call(back)?")
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Excess:
 
     @property
     def is_exclusive(self) -> bool:
-        return total_ms(self.theirs) <= _EXCLUSIVE * total_ms(self.own)
+        return total_ms(self.theirs) <= EXCLUSIVE * total_ms(self.own)
 
     @property
     def is_evaluation(self) -> bool:
@@ -169,7 +169,7 @@ def place_of(entries: list[AccountEntry], depth: int) -> Place:
 def _relayed_to(entries: list[AccountEntry], depth: int) -> tuple[list[AccountEntry], int] | None:
     """Returns the user's function that a library or a mere relay spends most of its time in."""
     frame = entries[0].frames[depth]
-    if frame.is_users and not _RELAYS.fullmatch(frame.name):
+    if frame.is_users and not RELAYS.fullmatch(frame.name):
         return None
 
     def next_users(entry: AccountEntry) -> tuple[int, tuple[str, str]] | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from groupshot_analysis.diagnosis.contrast import ComparedRank, Contrast, excess, ratio
 from groupshot_analysis.diagnosis.rules.from_records.recurring import recurring
+from groupshot_analysis.diagnosis.rules.python_function import with_function
 from groupshot_analysis.diagnosis.rules.rule import MIN_LOSS, Claim, JobEvidence, Rule
 from groupshot_analysis.diagnosis.rules.slow_compute import hidden_in_input_ns, is_beyond_noise
 from groupshot_analysis.summary import INPUT
@@ -21,7 +22,7 @@ def find(job: JobEvidence) -> Iterator[Claim]:
         if late.are_replicas and (times := extra_input(late)) and is_in_loader(late, times):
             own_ns, theirs_ns = late.of(_loader_ns)
             claimed.add(late.rank)
-            yield Claim(
+            claim = Claim(
                 [late.rank],
                 min(late.late_ns, excess(times)) / late.own.profile.step_ns,
                 f"Rank {late.rank} spends {duration(own_ns)} a step in its DataLoader, "
@@ -30,6 +31,7 @@ def find(job: JobEvidence) -> Iterator[Claim]:
                 _NEXT_STEP,
                 is_excess=True,
             )
+            yield with_function(claim, late)
     # Stalls too rare for the window to hold. Those that most ranks have are the ends of epochs.
     stalled = {
         rank: found

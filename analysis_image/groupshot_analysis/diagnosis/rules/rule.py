@@ -13,9 +13,9 @@ from groupshot_analysis.diagnosis.rank_data import RankData
 from groupshot_analysis.diagnosis.replay.lanes import common_lanes
 from groupshot_analysis.diagnosis.replay.unrecorded import find_unrecorded_waits
 from groupshot_analysis.diagnosis.replay.what_ifs import JobReplay, RankExcess
-from groupshot_analysis.summary import PHASES, GpuIdle, History, StepProfile
+from groupshot_analysis.summary import PHASES, CallTime, GpuIdle, History, StepProfile
 from groupshot_analysis.units import duration
-from groupshot_core.formats.findings import Finding
+from groupshot_core.formats.findings import Code, Finding
 
 MIN_LOSS = 0.1  # of step time: less is not worth anyone's attention, and is within the noise of shared cores
 MIN_LOSS_ON_GPUS = 0.04
@@ -114,6 +114,17 @@ class TypicalGpu(NamedTuple):
         return f"{round(count, 1):,g}× a step"
 
 
+class TimesByName(dict[str, int]):
+    """A rank's longest calls. A name that a full list lacks took no longer than the last on it."""
+
+    def __init__(self, calls: list[CallTime], max_names: int) -> None:
+        super().__init__((call.name, call.median_ns) for call in reversed(calls))
+        self._most_ns = calls[-1].median_ns if len(calls) == max_names else 0
+
+    def __missing__(self, name: str) -> int:
+        return self._most_ns
+
+
 class Claim(NamedTuple):
     """The claims of one rule become one finding, with the words of the costliest."""
 
@@ -125,6 +136,7 @@ class Claim(NamedTuple):
     picture: str = ""  # if not the rule's usual one
     is_excess: bool = False  # `lost` is a late rank's extra time, and the replay says what that costs
     who: str = ""  # for the headline, if not its ranks
+    code: Code | None = None
 
 
 class Rule(NamedTuple):

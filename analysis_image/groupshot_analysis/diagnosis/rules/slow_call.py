@@ -10,9 +10,10 @@ from functools import partial
 from typing import NamedTuple
 
 from groupshot_analysis.diagnosis.contrast import Contrast
-from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule
+from groupshot_analysis.diagnosis.rules.python_function import with_function
+from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule, TimesByName
 from groupshot_analysis.per_rank.stepwise.call_times import MAX_NAMES
-from groupshot_analysis.summary import CallTime, RankSummary
+from groupshot_analysis.summary import CallTime
 from groupshot_analysis.units import duration
 
 _CLEAR_RATIO = 3
@@ -39,7 +40,7 @@ class SlowCall(NamedTuple):
 
 def slow_calls(late: Contrast) -> list[SlowCall]:
     """Returns the calls with a large and steady excess, the largest first."""
-    theirs, found = [_Times(peer.summary) for peer in late.peers], []
+    theirs, found = [TimesByName(peer.summary.call_times, MAX_NAMES) for peer in late.peers], []
     for call in late.own.summary.call_times if late.are_replicas else []:
         # On a CPU these do the arithmetic, and a busy core slows them too.
         is_arithmetic = not late.own.summary.gpu and call.name.startswith("aten::")
@@ -51,17 +52,6 @@ def slow_calls(late: Contrast) -> list[SlowCall]:
     return [slow for slow in found[:_MAX_NAMED] if slow.extra_ns >= _MINOR * found[0].extra_ns]
 
 
-class _Times(dict[str, int]):
-    """A name that a full list lacks took no longer than the last on it."""
-
-    def __init__(self, summary: RankSummary) -> None:
-        super().__init__((call.name, call.median_ns) for call in reversed(summary.call_times))
-        self._most_ns = summary.call_times[-1].median_ns if len(summary.call_times) == MAX_NAMES else 0
-
-    def __missing__(self, name: str) -> int:
-        return self._most_ns
-
-
 def find(job: JobEvidence, in_operator: bool) -> Iterator[Claim]:
     for late in job.late.values():
         found = sorted(slow_calls(late), key=lambda slow: not slow.call.is_operator)
@@ -71,15 +61,18 @@ def find(job: JobEvidence, in_operator: bool) -> Iterator[Claim]:
         lost_ns = min(extra_ns, late.late_ns)
         if lost_ns >= job.min_loss * step_ns and 2 * extra_ns >= late.late_ns:
             felt = max(found, key=lambda slow: (slow.call.gpu_idle_ns or 0, slow.extra_ns))
-            yield Claim(
+            next_step = (
+                f"Find what this rank alone does in {felt.place}{', and then in the rest' * (len(found) > 1)}"
+            )
+            claim = Claim(
                 [late.rank],
                 lost_ns / step_ns,
                 f"Rank {late.rank} spends {', and '.join(map(str, found))}. Its peers wait "
                 f"{duration(late.late_ns)} a step for it.",
-                f"Find what this rank alone does in {felt.place}"
-                f"{', and then in the rest' * (len(found) > 1)}; a capture with --stacks gives the lines.",
+                f"{next_step}; a capture with --stacks gives the lines.",
                 is_excess=True,
             )
+            yield with_function(claim, late, f"{next_step}.")
 
 
 RULE = Rule("slow_compute", "slow in an operator", "operators", partial(find, in_operator=True))

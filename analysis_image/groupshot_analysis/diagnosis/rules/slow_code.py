@@ -1,20 +1,22 @@
-"""Time is lost between steps, and in no DataLoader. A trace alone does not give the line."""
+"""Time is lost between steps, and in no DataLoader. Only a trace with stacks names the function."""
 
 from collections.abc import Iterator
 
 from groupshot_analysis.diagnosis.contrast import excess
 from groupshot_analysis.diagnosis.rules.data_loading import extra_input, is_in_loader
+from groupshot_analysis.diagnosis.rules.python_function import with_function, with_function_between_steps
 from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule
 from groupshot_analysis.diagnosis.rules.whole_job.starved_input import idle_between_steps
 from groupshot_analysis.units import duration
 
 _NEXT_STEP = "See what runs between steps: on the live job, `groupshot diagnose` names the line."
+_MOVE_IT = "Move that call off the training thread, or make it less often."
 
 
 def find(job: JobEvidence) -> Iterator[Claim]:
     for late in job.late.values():
         if late.are_replicas and (times := extra_input(late)) and not is_in_loader(late, times):
-            yield Claim(
+            claim = Claim(
                 [late.rank],
                 min(late.late_ns, excess(times)) / late.own.profile.step_ns,
                 f"Rank {late.rank} spends {duration(times[0])} a step before its forward pass, outside any "
@@ -23,6 +25,7 @@ def find(job: JobEvidence) -> Iterator[Claim]:
                 _NEXT_STEP,
                 is_excess=True,
             )
+            yield with_function(claim, late, _MOVE_IT)
 
 
 def find_in_whole_job(job: JobEvidence) -> Iterator[Claim]:
@@ -31,7 +34,7 @@ def find_in_whole_job(job: JobEvidence) -> Iterator[Claim]:
             f"The GPU idles for {gpu.of_step(gpu.idle.input_ns)} "
             "while the host is between steps, outside any DataLoader."
         )
-        yield Claim(None, gpu.share, evidence, _NEXT_STEP)
+        yield with_function_between_steps(Claim(None, gpu.share, evidence, _NEXT_STEP), job, gpu, _MOVE_IT)
 
 
 RULE = Rule("slow_code", "slow between steps", "phases", find)

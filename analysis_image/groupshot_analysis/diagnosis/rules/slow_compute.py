@@ -10,6 +10,7 @@ from groupshot_analysis.diagnosis.contrast import (
     kernels_are_steadily_longer,
     ratio,
 )
+from groupshot_analysis.diagnosis.rules.python_function import with_function
 from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule
 from groupshot_analysis.diagnosis.rules.slow_call import slow_calls
 from groupshot_analysis.per_rank.decoding.vocabulary import MODULE
@@ -70,13 +71,19 @@ def find(job: JobEvidence) -> Iterator[Claim]:
         found = max(filter(None, causes), key=lambda cause: cause[0], default=None)
         if found and 3 * found[0] >= min(extra_ns, late.late_ns):  # the cause must account for the loss
             time_ns, what, next_step = found
-            yield Claim(
+            claim = Claim(
                 [late.rank],
                 min(extra_ns, late.late_ns) / late.own.profile.step_ns,
                 f"Rank {late.rank} {what}.{_module(late, time_ns)} "
                 f"Its peers wait {duration(late.late_ns)} a step for it.",
                 next_step,
                 is_excess=late.are_replicas,
+            )
+            is_in_code = next_step == _CHECK_CODE
+            yield (
+                with_function(claim, late, "Find what that code does on this rank alone.")
+                if is_in_code
+                else claim
             )
 
 

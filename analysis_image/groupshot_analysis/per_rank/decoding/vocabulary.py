@@ -34,6 +34,7 @@ class Role(enum.IntFlag):
     ISSUE = enum.auto()  # the operator that asks for a collective
     WAIT = enum.auto()  # the operator that waits for one
     GRAPH = enum.auto()  # launches a whole CUDA graph
+    PYTHON = enum.auto()  # a call of a Python function, in a trace with stacks
 
 
 DEVICE_CATEGORIES = {"kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset", "mtia_ccp_events"}
@@ -83,8 +84,8 @@ def role_of(category: str | None, name: str) -> Role:
     if category in _LAUNCH_CATEGORIES:
         role = Role.LAUNCH | (Role.GRAPH if "GraphLaunch" in name else Role(0))
         return role | (Role.SYNC if _SYNC.match(name) else Role(0))
-    if category == "python_function" and name.startswith(MODULE):
-        return Role.ANNOTATION
+    if category == "python_function":
+        return Role.ANNOTATION if name.startswith(MODULE) else Role.PYTHON
     if category not in _HOST_CATEGORIES:
         return Role.SPAN if category == "Trace" else Role(0)
     # Older traces file annotations under operators, so the well-known ones go by name.

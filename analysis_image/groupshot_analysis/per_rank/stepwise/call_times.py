@@ -6,6 +6,7 @@ from groupshot_analysis.arrays import ABSENT, EVENT, Array, covered_between, joi
 from groupshot_analysis.per_rank.decoding.vocabulary import Role, Vocabulary, has
 from groupshot_analysis.per_rank.steps import StepTimes
 from groupshot_analysis.per_rank.stepwise.batches import StepBatch
+from groupshot_analysis.per_rank.stepwise.phases import INPUT
 from groupshot_analysis.summary import CallTime
 
 MAX_NAMES = 48
@@ -22,6 +23,7 @@ class CallTimes:
         self._parts: list[Array] = []
         self._long_calls: list[Array] = []
         self._gpu_idle_ns: Array | None = None
+        self._between_steps_ns = np.zeros(len(vocabulary.names), np.int64)
 
     def add(self, calls: Array, self_ns: Array) -> None:
         self._long_calls.append(select(calls, self_ns >= _LONG_NS))
@@ -33,7 +35,7 @@ class CallTimes:
             self._parts = [self._summed(np.concatenate(self._parts))]
 
     def note_gpu(self, batch: StepBatch) -> None:
-        """Adds up for how long the GPU had nothing to compute during the long calls of these steps."""
+        """Adds up the GPU's idle time during the long calls of these steps, and their time between steps."""
         kernels = select(batch.kernels, has(self._vocabulary.roles(batch.kernels["label"]), Role.COMPUTE))
         if not len(kernels):
             return
@@ -42,6 +44,8 @@ class CallTimes:
         busy_ns = covered_between(kernels["start"], kernels["end"], calls["start"], calls["end"])
         idle_ns = sum_by(calls["label"], calls["end"] - calls["start"] - busy_ns, len(self._vocabulary.names))
         self._gpu_idle_ns = idle_ns if self._gpu_idle_ns is None else self._gpu_idle_ns + idle_ns
+        in_input_ns = batch.phases.time_in(INPUT, calls["start"], calls["end"])
+        self._between_steps_ns += sum_by(calls["label"], in_input_ns, len(self._vocabulary.names))
 
     def _summed(self, cells: Array) -> Array:
         keys = (cells["track"] * len(self._vocabulary.names) + cells["label"]) * len(self._steps.starts)
@@ -51,7 +55,7 @@ class CallTimes:
             sums[field] = sum_by(places, cells[field], len(sums))
         return sums
 
-    def largest(self, tracks: Array) -> list[CallTime]:
+    def largest(self, tracks: Array, limit: int = MAX_NAMES) -> list[CallTime]:
         """Returns those with the most self time in a typical step, on these threads or, with none, on all."""
         cells, num_steps = np.concatenate([np.empty(0, _CELL), *self._parts]), len(self._steps.starts)
         is_kept = ~has(self._vocabulary.roles(cells["label"]), Role.WAIT | Role.DATA_LOADING)
@@ -80,6 +84,7 @@ class CallTimes:
                 int(times_ns[row, quartile]),
                 int(times_ns[row, median]),
                 None if self._gpu_idle_ns is None else int(self._gpu_idle_ns[labels[row]]) // num_steps,
+                int(self._between_steps_ns[labels[row]]) // num_steps,
             )
-            for row in np.argsort(-times_ns[:, median], kind="stable")[:MAX_NAMES].tolist()
+            for row in np.argsort(-times_ns[:, median], kind="stable")[:limit].tolist()
         ]

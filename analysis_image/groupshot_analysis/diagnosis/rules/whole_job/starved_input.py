@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from groupshot_analysis.diagnosis.rules.python_function import with_function_between_steps
 from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule, TypicalGpu
 from groupshot_analysis.units import duration
 
@@ -27,7 +28,7 @@ def find(job: JobEvidence) -> Iterator[Claim]:
         evidence = (
             f"The GPU idles for {gpu.of_step(gpu.idle.input_ns)} while the host fetches the next batch."
         )
-        yield Claim(None, gpu.share, evidence, _NEXT_STEP)
+        yield with_function_between_steps(Claim(None, gpu.share, evidence, _NEXT_STEP), job, gpu)
     waits = [(p.loader_ns, p.step_ns) for _, p in job.profiles if p.loader_ns is not None and not p.gpu_idle]
     if waits:
         wait_ns, step_ns = (statistics.median_low(column) for column in zip(*waits, strict=True))
