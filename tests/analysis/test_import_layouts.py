@@ -171,6 +171,15 @@ def test_dumps_in_an_archive(tmp_path, cli):
     assert cli("import", archive, "--markdown").out.startswith("## Flight Recorder dumps of 2 of 2 ranks")
 
 
+def test_a_trace_that_was_unpacked_beside_itself_counts_once(tmp_path, imported, cli):
+    files = torchtitan_files(20)
+    unpacked = "iteration_20/rank1_trace.json"
+    folder = write(tmp_path / "run", files | {unpacked: trace(1, 19)})
+    assert imported(folder)[0] == list(files)
+    write(folder, {unpacked: trace(1, 19) + b"\n"})
+    assert "2 traces are of rank 1" in cli("import", folder).err
+
+
 def test_several_paths_make_one_capture(tmp_path, imported, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, {"a/t.json": trace(0, 4, 3), "b/t.json": trace(1, 4, 3)})

@@ -74,7 +74,7 @@ def import_traces(
             raise NoTracesError(
                 " ".join([f"{where} no PyTorch trace{f' that matches {match}' if match else ''}.", *notes]),
                 "Traces are .json, .json.gz or .json.zst files from torch.profiler. Flight Recorder dumps "
-                "have names that end in their rank. An archive is opened only if it is named itself.",
+                "have names that end in their rank. To open a .zip or .tar.gz, give its own path.",
             )
         claims, unplaced = group_by_rank(traces, given)
         chosen, cycle_notes = choose_cycle(claims, cycle)

@@ -2,14 +2,17 @@
 
 import contextlib
 import fnmatch
+import gzip
 import os
 import tempfile
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from groupshot_analysis.importing.archives import archive_stem, unpack
 from groupshot_core.errors import GroupshotError
+from groupshot_core.text import MB
 
 
 @contextlib.contextmanager
@@ -28,7 +31,30 @@ def open_sources(paths: Sequence[Path], match: str | None = None) -> Iterator[li
             else:
                 found = [(file, prefix + name) for file, name in list_files(path)]
             files |= {os.path.abspath(file): (file, name) for file, name in found if _matches(name, match)}
-        yield list(files.values())
+        yield _without_unpacked_copies(list(files.values()))
+
+
+def _without_unpacked_copies(files: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
+    """Leaves out `trace.json` beside a `trace.json.gz` of the same text, as `gunzip -k` leaves them."""
+    by_name = {name: path for path, name in files}
+    return [
+        (path, name)
+        for path, name in files
+        if not (name.endswith(".json") and f"{name}.gz" in by_name and _is_copy(path, by_name[f"{name}.gz"]))
+    ]
+
+
+def _is_copy(plain_path: Path, gzip_path: Path) -> bool:
+    if not (plain_path.is_file() and gzip_path.is_file()):
+        return False
+    try:
+        with plain_path.open("rb") as plain, gzip.open(gzip_path) as packed:
+            while (block := plain.read(MB)) == packed.read(MB):
+                if not block:
+                    return True
+    except (OSError, EOFError, zlib.error):
+        pass  # both stay, and reading them as traces says what is wrong
+    return False
 
 
 def default_job_name(paths: Sequence[Path]) -> str:
