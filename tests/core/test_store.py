@@ -33,6 +33,7 @@ def test_what_is_written_is_read_listed_and_deleted(store):
     assert store.read("ab/ü +%20") == "ab/ü +%20".encode()
     assert sorted(store.keys("a")) == ["a/1", "a/b/2"]
     assert (store.folders("a"), store.folders("nothing")) == (["b"], [])
+    assert (store.read_start("a/b/2", 3), store.read_start("a/b/2", 99)) == (b"a/b", b"a/b/2")
     store.delete("a/1")
     store.delete("a/1")
     assert not store.exists("a/1") and store.fingerprint("a/1") is store.confirmed_fingerprint("a/1") is None

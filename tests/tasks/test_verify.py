@@ -3,6 +3,8 @@
 import gzip
 import hashlib
 import json
+import logging
+import random
 from datetime import UTC, datetime
 
 import pytest
@@ -12,12 +14,13 @@ from groupshot_core.formats.layout import MANIFEST, QUALITY, SNAPSHOT, capture_i
 from groupshot_core.formats.manifest import Snapshot
 from groupshot_core.formats.request import Request
 from groupshot_core.formats.target import State, StoredFile, Target, Window
+from groupshot_core.store import open_store
 from groupshot_tasks import stages
 from groupshot_tasks.catalog import stage_records
-from tests.support.made_traces import ddp_job, trace_text
+from tests.support.made_traces import ddp_job, span, trace_text
 
 
-def collected_capture(store, starts_s, headers=None):
+def collected_capture(store, starts_s, headers=None, more_events=()):
     """A capture of 3 s whose ranks have all delivered. `headers` changes what some ranks' traces say."""
     capture_id = new_capture_id(datetime.now(UTC))
     capture, frozen, delivered = capture_in(store, capture_id), [], []
@@ -29,7 +32,10 @@ def collected_capture(store, starts_s, headers=None):
             "distributedInfo": {"rank": rank, "world_size": len(starts_s)},
             "groupshot": {"capture_id": capture_id, "worker_id": target.worker_id},
         } | (headers or {}).get(rank, {})
-        key, text = f"traces/rank-{rank}.json.gz", json.dumps(header | json.loads(trace_text(events)))
+        key, text = (
+            f"traces/rank-{rank}.json.gz",
+            json.dumps(header | json.loads(trace_text([*events, *more_events]))),
+        )
         capture.write(key, packed := gzip.compress(text.encode()))
         frozen.append(target)
         delivered.append(
@@ -91,6 +97,27 @@ def test_identity_is_read_from_the_stored_trace(home, use_great_expectations, he
     _, impostor = targets = stages.verify(capture, use_great_expectations)
     assert [target.reason for target in targets] == [None, "wrong_identity"] and detail in impostor.detail
     assert bool(json.loads(capture.read(QUALITY))["great_expectations"]) == use_great_expectations
+
+
+def incompressible_text(size_bytes):
+    return random.Random(0).randbytes(size_bytes).hex()
+
+
+def test_identity_is_read_from_a_very_long_header(home):
+    capture = collected_capture(home.store, [0, 0], headers={1: {"notes": incompressible_text(200_000)}})
+    assert [target.reason for target in stages.verify(capture)] == [None, None]
+
+
+@pytest.mark.s3
+def test_reading_the_identities_of_large_traces_drops_no_connection(s3_uri, caplog):
+    names = [incompressible_text(20_000)[index:] for index in range(10)]
+    events = [span("cpu_op", name, 0, 1) for name in names]
+    capture = collected_capture(open_store(s3_uri), [0] * 48, more_events=events)
+    with caplog.at_level(logging.DEBUG, "urllib3.connectionpool"):
+        assert not any(target.reason for target in stages.verify(capture))
+    messages = [record.getMessage() for record in caplog.records]
+    assert sum("GET" in message and "/traces/" in message for message in messages) == 48
+    assert sum(message.startswith(("Starting new", "Resetting dropped")) for message in messages) <= 18
 
 
 def test_check_says_what_it_did_not_run(home, cli):

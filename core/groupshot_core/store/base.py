@@ -98,6 +98,11 @@ class Store(abc.ABC):
     def grant(self, lifetime_s: float) -> Grant:
         """Returns permission for an agent, which has no keys, to write under this prefix alone."""
 
+    def read_start(self, key: str, size_bytes: int) -> bytes:
+        """Returns this many of the first bytes of an object that is not empty, or all if it is smaller."""
+        with self.open(key) as stream:
+            return stream.read(size_bytes)
+
     def grant_by_key(self, keys: Iterable[str], lifetime_s: float) -> Grant:
         """Returns permission to write these keys, for a server that refuses `grant`'s kind."""
         return self.grant(lifetime_s)

@@ -77,6 +77,14 @@ class S3Store(Store):
             with contextlib.closing(body):
                 yield cast(IO[bytes], body)
 
+    def read_start(self, key: str, size_bytes: int) -> bytes:
+        # Closing a stream early would close its connection, and the next read would pay for a TLS handshake.
+        with self._explained("read", key):
+            span = f"bytes=0-{size_bytes - 1}"
+            body = self._client.get_object(Bucket=self._bucket, Key=self._key(key), Range=span)["Body"]
+            with contextlib.closing(body):
+                return body.read()
+
     def exists(self, key: str) -> bool:
         try:
             with self._explained("read", key):

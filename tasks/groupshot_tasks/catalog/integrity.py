@@ -1,9 +1,10 @@
 """Checks a capture's stored files against what its manifest or receipts say, and copies a capture."""
 
+import io
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,6 +19,7 @@ from groupshot_core.store.folder import FolderStore
 from groupshot_core.traces import TraceError, TraceReader
 
 _HEADER_BLOCK_BYTES = 16 << 10
+_START_BYTES = 32 << 10  # compressed; it holds any usual header
 
 
 class _Distributed(msgspec.Struct):
@@ -43,17 +45,24 @@ def read_identities(
     """
 
     def read(uri: str) -> TraceIdentity:
-        with capture.open(uri) as stream:
-            try:
-                header = msgspec.convert(TraceReader(stream, _HEADER_BLOCK_BYTES).header, _Header)
-            except (TraceError, msgspec.ValidationError):
-                return TraceIdentity()
+        try:
+            header = msgspec.convert(_read_header(capture, uri), _Header)
+        except (TraceError, msgspec.ValidationError):
+            return TraceIdentity()
         return TraceIdentity(header.groupshot.capture_id, header.distributed.rank, header.groupshot.worker_id)
 
     traces = [target.trace for target in targets if target.trace and target.engine != "imported"]
     uris = [trace.uri for trace in traces if stored.get(trace.uri) == (trace.size, trace.sha256)]
     with ThreadPoolExecutor(16) as pool:
         return dict(zip(uris, pool.map(read, uris), strict=True))
+
+
+def _read_header(capture: Store, uri: str) -> dict[str, Any]:
+    try:
+        return TraceReader(io.BytesIO(capture.read_start(uri, _START_BYTES)), _HEADER_BLOCK_BYTES).header
+    except TraceError:  # the header is longer, as that of a job with many process groups may be
+        with capture.open(uri) as stream:
+            return TraceReader(stream, _HEADER_BLOCK_BYTES).header
 
 
 def check_capture(capture: Store, manifest: Manifest) -> QualityReport:
