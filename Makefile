@@ -2,6 +2,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 SOURCES := hook core agent_image analysis_image tasks dags client
+# The tiers' own packages are compiled as they are imported, since most of their files never are.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint test lock schema
 

@@ -5,10 +5,13 @@ It runs the orders of `TrainingJob.run_in` in its own namespace. They choose wha
 """
 
 import functools
+import gc
 import statistics
 import sys
 import time
 from pathlib import Path
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 import torch.distributed as dist

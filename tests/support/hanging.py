@@ -1,8 +1,11 @@
 """A two-rank job that trains a little, and then hangs in the way that its argument names."""
 
+import gc
 import os
 import sys
 import time
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 import torch.distributed as dist

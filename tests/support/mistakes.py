@@ -1,10 +1,13 @@
 """A two-rank training script with ordinary mistakes. The file that argv names says which one is on."""
 
+import gc
 import json
 import sys
 import threading
 import time
 from pathlib import Path
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 import torch.distributed as dist

@@ -7,12 +7,15 @@ work. Each one's traces go in a folder of its name. The variants then take turns
 their median steps go in steps_ms.json.
 """
 
+import gc
 import json
 import random
 import statistics
 import sys
 import time
 from pathlib import Path
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 import torch.distributed as dist

@@ -3,9 +3,12 @@
 It writes one folder of traces for each scenario, so that tests pay for starting torch only once.
 """
 
+import gc
 import sys
 import time
 from pathlib import Path
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 import torch.distributed as dist

@@ -5,11 +5,14 @@ stop            every rank leaves its loop and exits 0
 """
 
 import argparse
+import gc
 import json
 import os
 import threading
 import time
 from pathlib import Path
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 import torch.distributed as dist

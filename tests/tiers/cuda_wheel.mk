@@ -2,7 +2,7 @@
 
 # `===` refuses the CPU build, 2.13.0+cpu. The wheel and its libraries take 4.6 GB.
 .tools/cuda-torch/.installed: | install
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --target $(@D) 'torch===2.13.0' numpy
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) 'torch===2.13.0' numpy
 	touch $@
 
 test-cuda-wheel: install .tools/cuda-torch/.installed

@@ -4,6 +4,7 @@ That process gets ready at once, reads the run's conf from stdin, and answers wi
 """
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -65,6 +66,7 @@ def embedded_airflow(airflow_home: Path) -> Iterator[EmbeddedRun]:
 def _run_dag() -> int:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Airflow logs to stdout
+    gc.set_threshold(100_000)  # importing large libraries makes many objects and no garbage
 
     from airflow.models.dagrun import DagRun
     from airflow.utils.db import upgradedb

@@ -5,8 +5,7 @@ set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 (($# >= 4)) || die "usage: build-image.sh NAME BASE DOCKERFILE [BUILDAH-OPTION...] CONTEXT"
 image=localhost/$1:dev archive=$CLUSTER_CACHE/images/$1.tar
-buildah bud --quiet --isolation chroot --pull-never --build-arg "BASE=localhost/$2:dev" -t "$image" -f "$3" "${@:4}" >/dev/null
 rm -f "$archive"
-buildah push -q "$image" "docker-archive:$archive:$image"
-buildah rmi "$image" >/dev/null
+buildah bud --quiet --isolation chroot --pull-never --build-arg "BASE=localhost/$2:dev" \
+  -t "docker-archive:$archive:$image" -f "$3" "${@:4}" >/dev/null
 log "built $image"

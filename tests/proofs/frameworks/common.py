@@ -1,6 +1,9 @@
 """What the scripts here share. None of them knows of Groupshot. Each runs until it is killed."""
 
+import gc
 import time
+
+gc.set_threshold(100_000)  # or collecting takes a third of the time that torch needs to start
 
 import torch
 

@@ -20,7 +20,9 @@ from groupshot_core.errors import GroupshotError
 from groupshot_core.store.folder import FolderStore
 from groupshot_tasks.runs.ids import CAPTURE_DAG_ID, REANALYZE_DAG_ID
 
-_AIRFLOW = [sys.executable, "-P", "-m", "airflow"]
+# With Python's own threshold, collecting takes a fifth of the time that each server needs to start.
+_RUN_AIRFLOW = "import gc, runpy; gc.set_threshold(100_000); runpy.run_module('airflow', run_name='__main__')"
+_AIRFLOW = [sys.executable, "-P", "-c", _RUN_AIRFLOW]
 _SERVERS = {
     "api-server": [],
     "scheduler": ["--skip-serve-logs"],  # the log servers would listen on every interface
