@@ -27,6 +27,14 @@ hta.get_temporal_breakdown(visualize=False)
 hta.get_comm_comp_overlap(visualize=False)
 hta.get_gpu_kernel_breakdown(visualize=False)
 """
+# The least that any analysis on this JSON decoder costs: the libraries, and each event decoded and dropped.
+DECODE_ONLY = """
+import sys, pyarrow.parquet
+from groupshot_analysis.per_rank.decoding.decode import Event
+from groupshot_core.traces import TraceReader
+for block in TraceReader(open(sys.argv[1], "rb"), 1 << 17).blocks(Event):
+    pass
+"""
 REPEAT = """
 import sys, pathlib
 from benchmarks.analysis_traces import write_repeated
@@ -99,9 +107,13 @@ def speed(source: Path, scratch: Path) -> None:
     ours = analyze(scratch / "speed", repeats=5)
     show(f"groupshot analyze, {label}", ours)
     show("groupshot sql, an aggregate over events", run(*GROUPSHOT, "sql", "latest", QUERY))
-    theirs = run(sys.executable, "-c", HTA, scratch / "speed" / "rank-0.json.gz")
+    trace = scratch / "speed" / "rank-0.json.gz"
+    decoding = sorted(run(sys.executable, "-c", DECODE_ONLY, trace) for _ in range(5))[2]
+    show("decoding alone", decoding)
+    theirs = run(sys.executable, "-c", HTA, trace)
     show("HTA load + temporal + overlap + kernels", theirs)
     show("HTA's CPU time over ours", f"{theirs.cpu_s / ours.cpu_s:6.1f}×")
+    show("HTA's CPU time over decoding alone", f"{theirs.cpu_s / decoding.cpu_s:6.1f}×")
 
 
 def imports(source: Path, scratch: Path) -> None:
