@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from groupshot_agent.inspection.exit_sources import from_pod
-from groupshot_agent.inspection.exits import ExitFacts, with_facts
+from groupshot_agent.inspection.exits import ExitFacts, last_wait, with_facts
 from groupshot_analysis.diagnosis.hangs.blame import find_hang
 from groupshot_analysis.diagnosis.hangs.exit_order import describe_exit, first_to_go
 from groupshot_analysis.diagnosis.hangs.out_of_memory import find_out_of_memory
@@ -116,3 +116,14 @@ def test_a_gpu_that_ran_out_gives_its_sizes_and_the_line(message, held, next_ste
     assert (finding.cause, finding.ranks, str(finding.code)) == ("out_of_memory", [1], "attend (model.py:40)")
     assert "asked its GPU for 2.15 GB, with 1.07 GB of 85.9 GB free" in finding.evidence
     assert held in finding.evidence and next_step in finding.next_step
+
+
+def test_a_wait_is_remembered_until_the_rank_issues_another_collective():
+    def all_done(last_seq):
+        group = ProcessGroup(name="0", backend="nccl", ranks=None, last_seq=last_seq, collectives=[])
+        return StackSnapshot(groups=[group])
+
+    waiting, waiting_longer, unread = recorder(5), recorder(8), StackSnapshot()
+    assert last_wait(waiting, waiting_longer) is waiting_longer
+    assert last_wait(waiting, all_done(9)) is last_wait(waiting, unread) is waiting
+    assert last_wait(waiting, all_done(10)) is last_wait(None, all_done(9)) is None

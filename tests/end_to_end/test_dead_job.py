@@ -38,6 +38,8 @@ def test_after_a_time_out_the_stacks_that_the_agent_took_name_the_rank_that_neve
     job = home.torchrun("late", nodes=1)
     shorten = "import datetime; dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=7))"
     job.run_in(0, shorten)
+    # A slow clean-up, in which the agent takes its stacks again and finds no collective open.
+    job.run_in(0, "import atexit; atexit.register(time.sleep, 6)")
     job.run_in(1, "def oversleep(): time.sleep(600)\noversleep()", wait=False)
     job.processes[0].wait(120)
     # As when the pod is deleted and the agent upgraded.

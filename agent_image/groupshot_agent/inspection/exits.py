@@ -79,19 +79,35 @@ def _classify(exception: str | None) -> Literal["exited", "exception", "timed_ou
     return "peer_lost" if from_torch and _PEER_LOST.search(exception) else "exception"
 
 
+def last_wait(earlier: StackSnapshot | None, newest: StackSnapshot) -> StackSnapshot | None:
+    """Returns the snapshot that shows the rank waiting in its latest collective, if either does.
+
+    A collective that has failed counts as done, and the rank may then take long to clean up.
+    """
+    if any(not call.done for group in newest.groups or [] for call in group.collectives):
+        return newest
+    last_seqs = {group.name: group.last_seq for group in (earlier and earlier.groups) or []}
+    has_gone_on = any(group.last_seq != last_seqs.get(group.name) for group in newest.groups or [])
+    return None if has_gone_on else earlier
+
+
 def conclude(
-    words: ExitReport | None, seen: StackSnapshot, gone_ns: int | None, oom_kill: bool
+    words: ExitReport | None,
+    seen: StackSnapshot,
+    gone_ns: int | None,
+    oom_kill: bool,
+    waiting: StackSnapshot | None = None,
 ) -> tuple[RankExit, StackSnapshot]:
     """Returns how the rank ended, and the snapshot that best shows what it was doing.
 
     `words` is its exit report, if it wrote one. `seen` is its last heartbeat, with its stacks if it was
-    stalled.
+    stalled. `waiting` is from `last_wait`.
     """
     if words is None:
         return RankExit(how="killed", time_ns=gone_ns, oom_kill=oom_kill), seen
     rank_exit = RankExit(how=_classify(words.exception), time_ns=words.time_ns, exception=words.exception)
-    if rank_exit.how in ("timed_out", "peer_lost") and seen.groups:
-        return rank_exit, seen  # in the report, the collective that it waited in already counts as done
+    if rank_exit.how in ("timed_out", "peer_lost") and (waiting or seen.groups):
+        return rank_exit, waiting or seen  # in the report, the collective that it waited in counts as done
     return rank_exit, _with_last_collective_open(words.look) if rank_exit.how == "timed_out" else words.look
 
 

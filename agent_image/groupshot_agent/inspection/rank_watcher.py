@@ -57,6 +57,7 @@ class RankWatcher:
         # The agent before this one may have seen the rank stall.
         earlier = post_mortems.read(WorkerAddress(worker.launch_id, worker.worker_id))
         self._stall_snapshot = earlier.look if earlier and earlier.look.threads else None
+        self._waiting_snapshot: StackSnapshot | None = None  # from inside its latest collective
         self._heartbeat = earlier.look.pulse if earlier else Heartbeat()
         self._answered_s = time.monotonic()
         self._heartbeat_crashed = False
@@ -128,7 +129,7 @@ class RankWatcher:
 
     def _record_heartbeat(self, heartbeat: Heartbeat) -> None:
         if heartbeat.num_steps != self._heartbeat.num_steps or heartbeat.idle_s < self._heartbeat.idle_s:
-            self._stall_snapshot, self._next_snapshot_s = None, 0.0
+            self._stall_snapshot, self._waiting_snapshot, self._next_snapshot_s = None, None, 0.0
         self._heartbeat, self._answered_s = heartbeat, time.monotonic()
         self.inquiry.note_heartbeat(heartbeat)
 
@@ -176,6 +177,7 @@ class RankWatcher:
             state = RankState(worker=self._worker, state="gil_held" if stacks else "silent", look=snapshot)
         if state.look.threads and stalls.is_stalled(state.look.pulse):
             self._stall_snapshot, self._stall_snapshot_s = state.look, time.monotonic()
+            self._waiting_snapshot = exits.last_wait(self._waiting_snapshot, state.look)
             self._post_mortems.save(replace(state, pod=self.pod))
         if native and state.look.threads:
             frames = await native_frames(self.inquiry.process.pid, self._heartbeat.training_thread)
@@ -205,7 +207,9 @@ class RankWatcher:
                 report = (self.folder / wire.LAST_WORDS).read_json(ExitReport)
             last_seen = self._stall_snapshot or StackSnapshot(pulse=self._heartbeat)
             gone_ns = self._lifeline_closed_ns or (time.time_ns() if self._seen_alive else None)
-            rank_exit, snapshot = exits.conclude(report, last_seen, gone_ns, oom_kill=False)
+            rank_exit, snapshot = exits.conclude(
+                report, last_seen, gone_ns, oom_kill=False, waiting=self._waiting_snapshot
+            )
             exited_ns = rank_exit.time_ns or time.time_ns()
             worker = replace(
                 self._worker, status="exited", exited_ns=exited_ns, num_steps=snapshot.pulse.num_steps
