@@ -131,7 +131,10 @@ def test_a_job_whose_folder_is_deleted_stops_profiling_and_registers_again(home,
     job, agent = home.alone("homeless"), home.agent("node0")
     with ThreadPoolExecutor() as pool:
         running = home.start_capture(pool, "homeless", "triggered", **window)
-        shutil.rmtree(agent.shared_dir)
+        # The hook may write a file into a folder just as that is being emptied.
+        wait_until(
+            lambda: shutil.rmtree(agent.shared_dir, ignore_errors=True) or not agent.shared_dir.exists()
+        )
         assert running.result().manifest.outcome == "failed"
     agent.shared_dir.mkdir()
     start_agent(agent)
