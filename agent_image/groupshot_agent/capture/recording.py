@@ -97,6 +97,8 @@ class Recording:
     async def _send_order(self, order: wire.Order) -> None:
         """Sends the order until the worker accepts it, or it is too late to share the window."""
         while True:
+            # Until the latest start, a worker may accept an order even though its answer comes too late.
+            is_last_try = time.time_ns() > order["latest_start_ns"]
             answer = await hook_link.ask(self._worker_dir, {"op": "start", "order": order}, wire.Answer)
             if answer and answer["result"] == "accepted":
                 self._update(state=State.DISPATCHED)
@@ -105,10 +107,12 @@ class Recording:
                 raise _as_failure(answer)
             if answer:
                 self._update(state=State.BUSY)
+                if time.time_ns() + 2 * _RETRY_INTERVAL_S * 1e9 > order["latest_start_ns"]:
+                    raise _as_failure(answer)
             elif not hook_link.is_alive(self._worker_dir):
                 raise TargetFailed(Reason.WORKER_EXITED, "The worker exited before the capture began.")
-            if time.time_ns() + 2 * _RETRY_INTERVAL_S * 1e9 > order["latest_start_ns"]:
-                raise _as_failure(answer) if answer else _unresponsive()
+            elif is_last_try:
+                raise _unresponsive()
             await asyncio.sleep(_RETRY_INTERVAL_S)
 
     async def _wait_for_trace(self) -> None:

@@ -57,7 +57,8 @@ async def take_snapshot(
                 return parse_dump(await _dump(folder, wire.DUMP), training_id)
             if request.done():
                 await asyncio.sleep(_PROBE_AFTER_S)
-        return answer or []
+        # The deadline may have passed while the agent itself was paused, with the answer waiting.
+        return answer or await answer_within(_PROBE_AFTER_S) or []
     finally:
         request.cancel()
 

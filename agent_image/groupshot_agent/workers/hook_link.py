@@ -10,6 +10,7 @@ from groupshot_hook import wire
 
 T = TypeVar("T")
 _ANSWER_TIMEOUT_S = 1.0
+_NUM_WAITS = 4  # into which a time-out is divided
 _MAX_ANSWER_BYTES = 2 << 20
 
 
@@ -24,15 +25,27 @@ async def ask(
 
     Returns None if no valid answer came: the process is gone or suspended, or something holds its GIL.
     """
+    exchange = asyncio.create_task(_exchange(worker_dir / socket_name, message, kind))
     try:
-        async with asyncio.timeout(timeout_s):
-            with (worker_dir / socket_name).socket_address() as address:
-                reader, writer = await asyncio.open_unix_connection(address, limit=_MAX_ANSWER_BYTES)
-            try:
-                writer.write(msgspec.json.encode(message) + b"\n")
-                return msgspec.json.decode(await reader.readline(), type=kind)
-            finally:
-                writer.close()
+        # The agent can be paused too, on a starved node. That costs one of these waits, and not the answer.
+        for _ in range(_NUM_WAITS):
+            await asyncio.wait([exchange], timeout=timeout_s / _NUM_WAITS)
+            if exchange.done():
+                return exchange.result()
+        return None
+    finally:
+        exchange.cancel()
+
+
+async def _exchange(socket_path: SharedPath, message: dict[str, object], kind: type[T]) -> T | None:
+    try:
+        with socket_path.socket_address() as address:
+            reader, writer = await asyncio.open_unix_connection(address, limit=_MAX_ANSWER_BYTES)
+        try:
+            writer.write(msgspec.json.encode(message) + b"\n")
+            return msgspec.json.decode(await reader.readline(), type=kind)
+        finally:
+            writer.close()
     except (OSError, ValueError, RecursionError):
         return None
 
