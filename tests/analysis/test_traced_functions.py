@@ -71,6 +71,12 @@ def test_peers_with_no_stacks_are_no_baseline(tmp_path):
     assert cpu_finding(tmp_path, [LOG], []).code is None
 
 
+@pytest.mark.parametrize(("stack", "is_suggested"), [([], True), ([LOG], False)])
+def test_stacks_are_suggested_only_for_traces_without_them(tmp_path, stack, is_suggested):
+    finding = cpu_finding(tmp_path, stack, stack, "sleep_us")
+    assert finding.code is None and ("--stacks" in finding.next_step) == is_suggested
+
+
 def test_another_thread_is_not_blamed(tmp_path):
     def add_thread(job):
         first_us = job[2][0]["ts"]

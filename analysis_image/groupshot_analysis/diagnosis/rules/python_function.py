@@ -52,6 +52,12 @@ class _Function(NamedTuple):
         return str(self.code or (f"{self.name} ({self.file}:{self.line})" if self.file else f"{self.name}()"))
 
 
+def suggesting_stacks(next_step: str, late: Contrast) -> str:
+    """Ends the sentence. It suggests --stacks unless the rank and a peer were recorded with them already."""
+    has_stacks = late.own.summary.python_times and any(peer.summary.python_times for peer in late.peers)
+    return f"{next_step}." if has_stacks else f"{next_step}; a capture with --stacks names the function."
+
+
 def with_function(claim: Claim, late: Contrast, next_step: str | None = None) -> Claim:
     """Adds the function to a claim about a late rank's host. With one, `next_step` replaces the claim's."""
     peers = [

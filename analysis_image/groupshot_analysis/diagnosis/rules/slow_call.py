@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from groupshot_analysis.diagnosis.contrast import Contrast
-from groupshot_analysis.diagnosis.rules.python_function import with_function
+from groupshot_analysis.diagnosis.rules.python_function import suggesting_stacks, with_function
 from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule, TimesByName
 from groupshot_analysis.per_rank.stepwise.call_times import MAX_NAMES
 from groupshot_analysis.summary import CallTime
@@ -69,10 +69,10 @@ def find(job: JobEvidence, in_operator: bool) -> Iterator[Claim]:
                 lost_ns / step_ns,
                 f"Rank {late.rank} spends {', and '.join(map(str, found))}. Its peers wait "
                 f"{duration(late.late_ns)} a step for it.",
-                f"{next_step}; a capture with --stacks gives the lines.",
+                suggesting_stacks(next_step, late),
                 is_excess=True,
             )
-            yield with_function(claim, late, f"{next_step}.")
+            yield with_function(claim, late)
 
 
 RULE = Rule("slow_compute", "slow in an operator", "operators", partial(find, in_operator=True))

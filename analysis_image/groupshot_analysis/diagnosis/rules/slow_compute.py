@@ -10,7 +10,7 @@ from groupshot_analysis.diagnosis.contrast import (
     kernels_are_steadily_longer,
     ratio,
 )
-from groupshot_analysis.diagnosis.rules.python_function import with_function
+from groupshot_analysis.diagnosis.rules.python_function import suggesting_stacks, with_function
 from groupshot_analysis.diagnosis.rules.rule import Claim, JobEvidence, Rule
 from groupshot_analysis.diagnosis.rules.slow_call import slow_calls
 from groupshot_analysis.per_rank.decoding.vocabulary import MODULE
@@ -22,7 +22,7 @@ _MIN_EXCESS, _MIN_EXCESS_ON_GPU = 0.12, 0.04  # of the peers' typical step
 _MIN_EXCESS_NS = 1_000_000
 _SLOWER_ON_CPU = 1.3  # cores that share caches differ by less
 _CLEAR_RATIO = 2
-_CHECK_CODE = "Find what that code does on this rank alone; a capture with --stacks gives its lines."
+_CHECK_CODE = "Find what that code does on this rank alone"
 _CHECK_HARDWARE = "Check the clocks, temperature and other tenants of the rank's hardware, or move it."
 
 
@@ -71,20 +71,16 @@ def find(job: JobEvidence) -> Iterator[Claim]:
         found = max(filter(None, causes), key=lambda cause: cause[0], default=None)
         if found and 3 * found[0] >= min(extra_ns, late.late_ns):  # the cause must account for the loss
             time_ns, what, next_step = found
+            is_in_code = next_step == _CHECK_CODE
             claim = Claim(
                 [late.rank],
                 min(extra_ns, late.late_ns) / late.own.profile.step_ns,
                 f"Rank {late.rank} {what}.{_module(late, time_ns)} "
                 f"Its peers wait {duration(late.late_ns)} a step for it.",
-                next_step,
+                suggesting_stacks(next_step, late) if is_in_code else next_step,
                 is_excess=late.are_replicas,
             )
-            is_in_code = next_step == _CHECK_CODE
-            yield (
-                with_function(claim, late, "Find what that code does on this rank alone.")
-                if is_in_code
-                else claim
-            )
+            yield with_function(claim, late) if is_in_code else claim
 
 
 def _pause(late: Contrast, hidden_ns: float) -> tuple[float, str, str] | None:
