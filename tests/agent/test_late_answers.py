@@ -55,10 +55,10 @@ def answer_during_a_pause(reply):
     return answer
 
 
-def record_with_start_closing_soon(tmp_path):
+def record_with_start_closing_in(seconds, tmp_path):
     dispatch = dispatch_to(FolderStore(tmp_path / "store").grant(60))
     now_ns = time.time_ns()
-    dispatch = replace(dispatch, start=Start(now_ns, 0, now_ns + int(TIMEOUT_S * 1e9)))
+    dispatch = replace(dispatch, start=Start(now_ns, 0, now_ns + int(seconds * 1e9)))
     return CaptureRecord(tmp_path / CAPTURE_ID, dispatch, now_ns, {"rank-0": dispatch.targets[0]})
 
 
@@ -83,13 +83,14 @@ def test_a_hook_that_never_answers_is_given_up(worker_dir):
     assert run_beside_hook(asking, lambda message: asyncio.Event().wait()) is None
 
 
-def test_a_worker_whose_acceptance_was_lost_still_delivers(tmp_path, worker_dir):
-    record, asked = record_with_start_closing_soon(tmp_path), []
+def test_a_worker_whose_acceptance_was_lost_still_delivers(tmp_path, worker_dir, monkeypatch):
+    record, asked = record_with_start_closing_in(3600, tmp_path), []
 
     async def answer(message):
         asked.append(message)
-        if len(asked) == 1:
-            return await answer_during_a_pause(None)(message)
+        if len(asked) == 1:  # the answer is lost, and the latest start passes meanwhile
+            monkeypatch.setattr(time, "time_ns", lambda: message["order"]["latest_start_ns"] + 1)
+            return None
         write_trace(tmp_path / "launch/worker")
         return ACCEPTED
 
@@ -103,5 +104,5 @@ def test_a_worker_is_asked_once_more_after_the_latest_start(tmp_path, worker_dir
         return reply if time.time_ns() > message["order"]["latest_start_ns"] else None
 
     with pytest.raises(TargetFailed) as failure:
-        run_beside_hook(until_written(record_with_start_closing_soon(tmp_path), worker_dir), answer)
+        run_beside_hook(until_written(record_with_start_closing_in(TIMEOUT_S, tmp_path), worker_dir), answer)
     assert failure.value.reason == reason
