@@ -1,13 +1,15 @@
-"""A worker is called silent only if the agent listened for it, and it did not answer."""
+"""A worker or dynolog is called silent only if the agent listened for it, and it did not answer."""
 
 import asyncio
 import contextlib
 import json
+import struct
 import time
 
 import pytest
 from msgspec.structs import replace
 
+from groupshot_agent.capture import dynolog
 from groupshot_agent.capture.recording import Recording
 from groupshot_agent.capture.state import CaptureRecord, TargetFailed
 from groupshot_agent.inspection import stack_snapshots
@@ -76,6 +78,25 @@ def test_stacks_that_came_while_the_agent_was_paused_are_read(worker_dir, monkey
     taking = stack_snapshots.take_snapshot(worker_dir, collectives=False, training_id=None)
     snapshot = run_beside_hook(taking, answer_during_a_pause({"pulse": {"num_steps": 7}}), wire.INSPECT)
     assert snapshot.pulse.num_steps == 7
+
+
+def test_a_reply_of_dynolog_that_came_while_the_agent_was_paused_is_read(monkeypatch):
+    monkeypatch.setattr(dynolog, "_TIMEOUT_S", TIMEOUT_S)
+    answer = answer_during_a_pause(
+        b'{"processesMatched": [7], "activityProfilersTriggered": [7], "activityProfilersBusy": 0}'
+    )
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer):
+            (size,) = struct.unpack("i", await reader.readexactly(4))
+            reply = await answer(await reader.readexactly(size))
+            writer.write(struct.pack("i", len(reply)) + reply)
+
+    async def trigger():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+            return await dynolog.Dynolog(*server.sockets[0].getsockname()).trigger(7, "")
+
+    assert asyncio.run(trigger()).triggered == [7]
 
 
 def test_a_hook_that_never_answers_is_given_up(worker_dir):

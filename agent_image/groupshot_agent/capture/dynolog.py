@@ -10,6 +10,8 @@ import struct
 
 import msgspec
 
+from groupshot_agent.answers import ends_within
+
 _LENGTH = struct.Struct("i")  # in the machine's own byte order, which both ends share
 _MAX_REPLY_BYTES = 1 << 20
 _TIMEOUT_S = 1.0
@@ -43,12 +45,10 @@ class Dynolog:
         # dynolog dies of SIGPIPE if its caller has gone, so a late answer is still read in the background.
         exchange = asyncio.create_task(self._exchange(message))
         exchange.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if not await ends_within(exchange, _TIMEOUT_S):
+            raise OSError(f"no answer in {_TIMEOUT_S:g} s")
         try:
-            return msgspec.json.decode(
-                await asyncio.wait_for(asyncio.shield(exchange), _TIMEOUT_S), type=DynologReply
-            )
-        except TimeoutError as error:
-            raise OSError(f"no answer in {_TIMEOUT_S:g} s") from error
+            return msgspec.json.decode(exchange.result(), type=DynologReply)
         except (EOFError, msgspec.DecodeError) as error:
             raise OSError(f"an unreadable answer ({error})") from error
 

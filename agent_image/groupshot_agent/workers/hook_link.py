@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import msgspec
 
+from groupshot_agent.answers import ends_within
 from groupshot_agent.workers.shared_folder import SharedPath
 from groupshot_hook import wire
 
 T = TypeVar("T")
 _ANSWER_TIMEOUT_S = 1.0
-_NUM_WAITS = 4  # into which a time-out is divided
 _MAX_ANSWER_BYTES = 2 << 20
 
 
@@ -27,12 +27,7 @@ async def ask(
     """
     exchange = asyncio.create_task(_exchange(worker_dir / socket_name, message, kind))
     try:
-        # The agent can be paused too, on a starved node. That costs one of these waits, and not the answer.
-        for _ in range(_NUM_WAITS):
-            await asyncio.wait([exchange], timeout=timeout_s / _NUM_WAITS)
-            if exchange.done():
-                return exchange.result()
-        return None
+        return exchange.result() if await ends_within(exchange, timeout_s) else None
     finally:
         exchange.cancel()
 
