@@ -19,6 +19,10 @@ class StandInDynolog(socketserver.TCPServer):
         for serve in (self.serve_forever, self._answer_polls):
             threading.Thread(target=serve, daemon=True).start()
 
+    def __exit__(self, *error):
+        self.shutdown()  # or its thread spins on the closed socket, and slows every later test
+        self.server_close()
+
     def _answer_polls(self):
         while True:
             datagram, sender = self._polls.recvfrom(4096)
