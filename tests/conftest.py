@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from tests.support.home import Home
 from tests.support.minio import new_bucket, running_minio
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+gc.set_threshold(100_000)  # large libraries and made traces are many objects and no garbage
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,8 @@ store_conn_id = traces
 analysis_ranks_per_shard = 1
 gc_older_than = 9000d
 [scheduler]
+# At the 0.1 s that `up` sets, the idle loop takes CPU that the tests need.
+scheduler_idle_sleep_time = 0.3
 scheduler_health_check_threshold = 20
 task_instance_heartbeat_timeout = 15
 task_instance_heartbeat_timeout_detection_interval = 2

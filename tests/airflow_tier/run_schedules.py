@@ -1,5 +1,6 @@
 """Runs each schedule's DAG once, with no servers, and writes the states to the file that it is given."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from airflow.utils.db import upgradedb
 
 from groupshot_dags.schedules import dags
 
+gc.set_threshold(100_000)  # the libraries that the tasks import are many objects and no garbage
 upgradedb()
 states = {}
 for dag in dags:

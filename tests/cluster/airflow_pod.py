@@ -6,7 +6,8 @@ from tests.cluster import kube, training
 from tests.cluster.kube import kubectl
 
 _SCRIPT = """
-import json, os, runpy, sys
+import gc, json, os, runpy, sys
+gc.set_threshold(100_000)  # Airflow starts sooner
 from airflow.utils.db import upgradedb
 upgradedb()
 dag = runpy.run_path("/opt/airflow/dags/groupshot/capture.py")["dag"]

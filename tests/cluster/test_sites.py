@@ -105,7 +105,8 @@ def test_a_pod_that_just_fits_its_quota_and_range_is_admitted_armed(options):
 
 
 _OUTSIDE = """
-import sys
+import gc, sys
+gc.set_threshold(100_000)  # Airflow starts sooner
 from airflow.utils.db import upgradedb
 upgradedb()
 from groupshot_dags.capture import dag
