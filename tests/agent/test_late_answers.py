@@ -119,6 +119,20 @@ def test_a_worker_whose_acceptance_was_lost_still_delivers(tmp_path, worker_dir,
     assert record.targets["rank-0"].state == "written"
 
 
+@pytest.mark.parametrize("is_alive", [True, False], ids=["holds its GIL", "exited"])
+def test_a_worker_that_recorded_delivers_though_it_never_answered(
+    tmp_path, worker_dir, monkeypatch, is_alive
+):
+    monkeypatch.setattr(hook_link, "is_alive", lambda folder: is_alive)
+    record = record_with_start_closing_in(0, tmp_path)
+
+    async def answer(message):
+        write_trace(tmp_path / "launch/worker")
+
+    run_beside_hook(until_written(record, worker_dir), answer)
+    assert record.targets["rank-0"].state == "written"
+
+
 @pytest.mark.parametrize(("reply", "reason"), [(TOO_LATE, "window_missed"), (None, "worker_unresponsive")])
 def test_a_worker_is_asked_once_more_after_the_latest_start(tmp_path, worker_dir, reply, reason):
     async def answer(message):

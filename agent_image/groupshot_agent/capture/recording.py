@@ -100,7 +100,8 @@ class Recording:
             # Until the latest start, a worker may accept an order even though its answer comes too late.
             is_last_try = time.time_ns() > order["latest_start_ns"]
             answer = await hook_link.ask(self._worker_dir, {"op": "start", "order": order}, wire.Answer)
-            if answer and answer["result"] == "accepted":
+            # A worker that is too busy to answer may be recording already, and then its folder shows it.
+            if (answer and answer["result"] == "accepted") or self.progress():
                 self._update(state=State.DISPATCHED)
                 return
             if answer and answer["result"] == "refused":
